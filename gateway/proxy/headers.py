@@ -58,8 +58,17 @@ def block(lines: Iterable[tuple[bytes, bytes]], without: frozenset[bytes]) -> by
 
 
 def to_block(headers: Mapping[str, str]) -> bytes:
-    text = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-    return text.encode("utf-8", "surrogateescape")
+    return _encode([*map(": ".join, headers.items()), ""])
+
+
+def head(first_line: str, headers: Mapping[str, str]) -> bytes:
+    return _encode([first_line, *map(": ".join, headers.items()), "", ""])
+
+
+def _encode(lines: list[str]) -> bytes:
+    if "\n" in (text := "".join(lines)) or "\r" in text:
+        raise ValueError("a header holds a line break")
+    return "\r\n".join(lines).encode("utf-8", "surrogateescape")
 
 
 def from_block(lines: bytes) -> CIMultiDict[str]:

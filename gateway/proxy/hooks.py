@@ -15,10 +15,15 @@ from aiohttp.http_exceptions import LineTooLong
 from aiohttp.streams import EMPTY_PAYLOAD
 from aiohttp.web_protocol import _ErrInfo
 from multidict import CIMultiDict
+from yarl import URL
+
+from gateway.proxy import headers
 
 BUFFER = 64 * 1024
-_BODY = ":body"  # No header can have this name.
 _KEEP_ALIVE = 620  # Above common load balancers' idle times, so that they close first.
+
+# For an identity lookup. aiohttp's own would drop the bytes of a credential that are not UTF-8.
+http_writer._serialize_headers = cast(Any, headers.head)
 
 
 class _Written(web.StreamResponse):
@@ -186,24 +191,32 @@ def upgraded_bytes(protocol: Connection | ResponseHandler) -> aiohttp.StreamRead
 
 
 class _Request(aiohttp.ClientRequest):
-    """Sends the headers that it is given, and invents none."""
+    """Sends its `data` as it is: bytes, and then any stream, in chunks if it is `chunked`.
 
-    _skip_auto_headers = CIMultiDict({"Content-Type": None})
+    aiohttp's own adds and merges headers, rewrites the target, and starts a task for every body.
+    """
 
-    def update_headers(self, headers: Any) -> None:
-        self.headers = headers
+    proxy = proxy_auth = proxy_headers = server_hostname = None
+    headers = CIMultiDict[str]()
+    _ssl = True
 
-    def _skip(self, *_: Any, **__: Any) -> None:
-        pass
+    def __init__(self, method: str, url: URL, **given: Any) -> None:
+        self.method, self.url, self.original_url = method, url, url
+        self._given = given
 
-    update_auto_headers = update_expect_continue = update_content_encoding = _skip
-
-    def update_body_from_data(self, body: Any, _stacklevel: int = 3) -> None:
-        if isinstance(body, bytes):  # It leaves with the head; aiohttp would start a task for it.
-            self.headers["Content-Length"] = str(len(body))
-            self.headers[_BODY] = cast(str, body)
-        else:
-            super().update_body_from_data(body)
+    async def send(self, conn: aiohttp.connector.Connection) -> aiohttp.ClientResponse:
+        given, task = self._given, None
+        first, stream = given["data"]
+        writer = http_writer.StreamWriter(cast(BaseProtocol, conn.protocol), given["loop"])
+        writer._write(first)
+        if stream:
+            writer.chunked, self._body = given["chunked"], aiohttp.AsyncIterablePayload(stream)
+            task = asyncio.create_task(self.write_bytes(writer, conn))
+        return aiohttp.ClientResponse(
+            self.method, self.url, writer=task, continue100=None, timer=given["timer"],
+            request_info=self.request_info, traces=[], loop=given["loop"],
+            session=given["session"], stream_writer=writer,
+        )  # fmt: skip
 
 
 class _ResponseHandler(_Unpaused, ResponseHandler):
@@ -238,16 +251,4 @@ def faithful_session(connector: aiohttp.BaseConnector, **options: Any) -> aiohtt
         **options,
     )
     session._retry_connection = False  # It would resend PUT and DELETE.
-    # It would merge repeated headers whose names differ in case.
-    object.__setattr__(session, "_prepare_headers", lambda headers: headers)
-    http_writer._serialize_headers = _serialize_headers
     return session
-
-
-def _serialize_headers(status_line: str, headers: CIMultiDict[str]) -> bytes:
-    """aiohttp's own drops the bytes of a value that are not UTF-8."""
-    body = cast(bytes, headers.pop(_BODY, b""))
-    lines = [status_line, *map(": ".join, headers.items())]
-    if "\n" in (text := "".join(lines)) or "\r" in text:
-        raise ValueError("a header holds a line break")
-    return ("\r\n".join(lines) + "\r\n\r\n").encode("utf-8", "surrogateescape") + body

@@ -13,6 +13,7 @@ from gateway.proxy.spool import Spool
 from gateway.settings.model import Settings
 
 _CONNECT_TIMEOUT = 10
+_BODILESS = "GET", "HEAD", "OPTIONS", "TRACE"  # Other methods state an empty body's length.
 _ANSWER_HEADER_SIZE = 256 * 1024  # Generous: by then the upstream has acted.
 
 
@@ -99,7 +100,8 @@ class Upstream:
             connector = aiohttp.TCPConnector(
                 limit=0, keepalive_timeout=idle or None, force_close=not idle
             )
-        self._scheme, self._authority = url.scheme, url.raw_authority
+        self._url = url
+        self._one_use = not idle
         self._host = url.host_port_subcomponent or ""
         given = settings.preserve_host
         self._preserve_host = url.scheme != "https" if given is None else given
@@ -121,18 +123,21 @@ class Upstream:
         """Send one request, once, and wait for the head of its answer."""
         if not self._preserve_host or "Host" not in lines:
             lines["Host"] = self._host
-        data: bytes | AsyncIterator[bytes] | None
-        if not isinstance(body, Spool):
-            data = body
-        elif body.on_disk:
-            data, lines["Content-Length"] = body.stream(), str(body.size)
+        if self._one_use:
+            lines.setdefault("Connection", "close")
+        whole, stream = b"", None
+        if isinstance(body, Spool):
+            whole, stream = (b"", body.stream()) if body.on_disk else (body.whole(), None)
+            if body.size or method not in _BODILESS:
+                lines["Content-Length"] = str(body.size)
         else:
-            data = body.whole() or None
-        # Built from parts, because parsing or joining would change the target.
-        url = URL.build(scheme=self._scheme, authority=self._authority, path=target, encoded=True)
+            stream = body
+        if chunked := stream is not None and "Content-Length" not in lines:
+            lines["Transfer-Encoding"] = "chunked"
+        data = headers.head(f"{method} {target} HTTP/1.1", lines) + whole, stream
         try:
             response = await self._session.request(
-                method, url, headers=lines, data=data, allow_redirects=False
+                method, self._url, data=data, chunked=chunked, allow_redirects=False
             )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise NotSent(f"no connection to the upstream ({type(error).__name__})") from None

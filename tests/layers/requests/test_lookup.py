@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from gateway.layers.requests import lookup
-from tests.support import eventually
+from tests.support import eventually, wire
 from tests.support.identity import (  # noqa: F401
     ISSUER,
     SECRET,
@@ -50,6 +50,14 @@ async def test_a_rotated_credential_is_replayed_until_it_is_revoked(
     refused = await gateway.post("key-2", caller="Bearer bob-1")
     assert refused.error == (503, "idempotency_unavailable")
     assert len(upstream.runs) == 2
+
+
+async def test_the_lookup_gets_a_credential_byte_for_byte(serve, settings, source):
+    gateway = await serve(identity={"lookup": settings})
+
+    await gateway.raw(wire.post(b"Authorization: Bearer alice-\xe9", b"Idempotency-Key: k"))
+
+    assert source.runs[0].headers["Authorization"] == "Bearer alice-\udce9"
 
 
 async def test_one_lookup_is_in_flight_for_each_credential(settings, source):
