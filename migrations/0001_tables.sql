@@ -1,5 +1,13 @@
 -- The ledger's tables, and the small functions that say what their rows mean.
 
+-- A function, because PostgreSQL parses a CHECK's expression anew for every statement.
+CREATE FUNCTION idempotency.lease_fits(state text, lease_until timestamptz) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN CASE WHEN lease_until IS NULL THEN state IN ('done', 'queued', 'discarded')
+                ELSE state IN ('running', 'unknown') END;
+END $$;
+
 CREATE TABLE idempotency.records (
     created_at   timestamptz NOT NULL,
     finished_at  timestamptz,
@@ -24,9 +32,7 @@ CREATE TABLE idempotency.records (
     body         bytea,  -- NULL while `size` is set: the body is in `parts`.
     -- `key` leads every unique index: operators search by it, and Citus can distribute by it.
     PRIMARY KEY (key, organization, caller),
-    CONSTRAINT a_lease_only_while_unsettled CHECK (
-        CASE WHEN lease_until IS NULL THEN state IN ('done', 'queued', 'discarded')
-             ELSE state IN ('running', 'unknown') END)
+    CONSTRAINT a_lease_only_while_unsettled CHECK (idempotency.lease_fits(state, lease_until))
 );
 CREATE UNIQUE INDEX records_twin ON idempotency.records (key, twin) WHERE twin IS NOT NULL;
 CREATE INDEX records_expiry ON idempotency.records (expires_at) WHERE expires_at < 'infinity';

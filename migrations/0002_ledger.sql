@@ -253,41 +253,37 @@ CREATE FUNCTION idempotency.purge(
     most integer, since timestamptz, OUT purged integer, OUT reached timestamptz, OUT more boolean
 ) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '100ms' AS $$
 DECLARE
-    most_bytes CONSTANT bigint := 64 * 1024 * 1024;
     seen integer := 0;
+    bytes bigint := 0;
     r record;
 BEGIN
     purged := 0;
     reached := since;
     more := false;
-    -- One purge at a time is enough, and two would wait for each other.
+    -- One purge at a time is enough, and two would go through the same records.
     IF NOT pg_try_advisory_xact_lock(idempotency.lock_id('purge', '')) THEN
         RETURN;
     END IF;
+    -- It skips what is locked, so it needs no order of keys. With `ctid` it does not read the
+    -- primary key's index either, whose scattered pages would crowd those of requests out.
     FOR r IN
-        SELECT * FROM (
-            SELECT *, sum(size) OVER (ORDER BY expires_at ROWS UNBOUNDED PRECEDING) - size AS before
-            FROM (
-                SELECT key, organization, caller, expires_at, coalesce(size, 0) AS size
-                FROM idempotency.records
-                WHERE expires_at BETWEEN coalesce(since, '-infinity') AND now()
-                  AND expires_at < 'infinity' AND coalesce(lease_until, now()) <= now()
-                ORDER BY expires_at LIMIT most
-            ) oldest
-        ) weighed
-        WHERE before < most_bytes ORDER BY key, organization, caller
+        SELECT ctid, key, organization, caller, expires_at, size FROM idempotency.records
+        WHERE expires_at BETWEEN coalesce(since, '-infinity') AND now()
+          AND expires_at < 'infinity' AND coalesce(lease_until, now()) <= now()
+        ORDER BY expires_at LIMIT most
     LOOP
+        EXIT WHEN more;
         seen := seen + 1;
-        reached := greatest(reached, r.expires_at);
-        more := more OR seen = most OR r.before + r.size >= most_bytes;
+        bytes := bytes + coalesce(r.size, 0);
+        reached := r.expires_at;
+        more := seen = most OR bytes >= 64 * 1024 * 1024;
         CONTINUE WHEN NOT idempotency.unlocked(r.key, r.organization, r.caller);
         -- Expiry is tested again: the key may have started a new operation since the search.
         PERFORM FROM idempotency.records
-        WHERE key = r.key AND organization = r.organization AND caller = r.caller
-          AND idempotency.expired(expires_at, lease_until) FOR UPDATE SKIP LOCKED;
+        WHERE ctid = r.ctid AND key = r.key AND idempotency.expired(expires_at, lease_until)
+        FOR UPDATE SKIP LOCKED;
         CONTINUE WHEN NOT FOUND;
-        DELETE FROM idempotency.records
-        WHERE key = r.key AND organization = r.organization AND caller = r.caller;
+        DELETE FROM idempotency.records WHERE ctid = r.ctid AND key = r.key;
         purged := purged + 1;
     END LOOP;
 END $$;

@@ -11,6 +11,7 @@ from gateway.store.database import Database, Unavailable
 
 _BATCH = 500
 _PAUSE = 1.0
+_REST = 7  # Times as long as a batch took.
 _FRESH_START = 30  # Passes. Going back to the oldest expiry finds what was skipped as busy.
 _OLD_ACTIONS = """
 DELETE FROM idempotency.actions WHERE id = ANY (ARRAY(
@@ -41,4 +42,4 @@ async def purge(database: Database, since: datetime | None = None) -> datetime |
         metrics.PURGED.inc(purged)
         if not (purged and more):
             return cast(datetime | None, since)
-        await asyncio.sleep(4 * (loop.time() - started))
+        await asyncio.sleep(_REST * (loop.time() - started))

@@ -3,6 +3,7 @@
 import asyncio
 import random
 
+import asyncpg
 import pytest
 
 from gateway.errors import Problem
@@ -176,3 +177,12 @@ async def test_a_locked_record_holds_up_only_its_own_settlement(ledger, sql):
     await waiting
     await locked.persist()
     assert (await ledger.claim(claim("a"))).body == b"a"
+
+
+@pytest.mark.parametrize(
+    "change", ["state = 'done'", "lease_until = NULL", "state = 'new', lease_until = NULL"]
+)
+async def test_the_table_refuses_a_state_that_does_not_fit_its_lease(ledger, sql, change):
+    await ledger.claim(claim())
+    with pytest.raises(asyncpg.CheckViolationError):
+        await sql.execute(f"UPDATE idempotency.records SET {change}")
