@@ -97,8 +97,10 @@ class Exchange:
                 body.append(await self.next_chunk(body.size))
             except OSError:
                 raise Problem(Code.OVERLOADED, "The gateway cannot spool the body.") from None
-            if body.on_disk and self.port.disk.full:
-                raise Problem(Code.OVERLOADED, "The gateway's spool is full. Retry shortly.")
+            if body.on_disk:
+                if self.port.disk.full:
+                    raise Problem(Code.OVERLOADED, "The gateway's spool is full. Retry shortly.")
+                await body.give_way(body.size)
             size = body.size
         if max(size, body.size) > limit:
             raise Problem(Code.REQUEST_TOO_LARGE, f"The body may be at most {limit} bytes here.")

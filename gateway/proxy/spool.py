@@ -9,15 +9,18 @@ from typing import IO, TypeVar
 
 IN_MEMORY = 128 * 1024
 CHUNK = 256 * 1024
+_UNPACED = 16 * 1024 * 1024
+_PAUSE = 0.002  # Seconds for each chunk, so about 1 Gbit/s.
 T = TypeVar("T")
 
 
 @dataclass(slots=True)
 class Disk:
-    """How much all spools together hold on disk."""
+    """What all spools share: how much they hold on disk, and whether others need the machine."""
 
     limit: int
     used: int = 0
+    contended: Callable[[], bool] = lambda: False
 
     @property
     def full(self) -> bool:
@@ -64,9 +67,13 @@ class Spool:
         return (self.read(start, CHUNK) for start in range(0, self.size, CHUNK))
 
     async def stream(self) -> AsyncIterator[bytes]:
-        for chunk in self.chunks():
+        for number, chunk in enumerate(self.chunks()):
             yield chunk
-            await asyncio.sleep(0)  # A fast reader must not keep the event loop to itself.
+            await self.give_way(number * CHUNK)
+
+    async def give_way(self, moved: int) -> None:
+        """Between chunks. At full speed, a very large body would take the cores from small ones."""
+        await asyncio.sleep(_PAUSE if moved > _UNPACED and self._disk.contended() else 0)
 
     async def compute(self, function: Callable[..., T], *args: object) -> T:
         """Call a function that reads this spool; off the event loop if that could take long."""
