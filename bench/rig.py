@@ -27,6 +27,7 @@ HERE = Path(__file__).parent
 TOKEN = "bench-token-for-loopback-only-0123456789"
 GATEWAY = Path(sys.executable).with_name("idempotency-gateway")
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("GATEWAY_")}
+WAL_FILES = 64  # max_wal_size
 numbers = itertools.count(1)
 
 
@@ -149,7 +150,12 @@ class Rig(ExitStack):
         command = [programs / "postgres", "-D", data, "-h", "127.0.0.1", "-p", port, "-k", ""]
         process = self.spawn("postgres", command, port, **user)
         wait_for(lambda: "ready" in (data / "postmaster.pid").read_text(), "PostgreSQL")
-        return Server(process, port, database=self._connect(port, "postgres"))
+        database = self._connect(port, "postgres")
+        # A cluster in service reuses its WAL files. A new one stalls every commit to make each.
+        for _ in range(WAL_FILES):
+            database.sql("SELECT pg_logical_emit_message(true, '', ''), pg_switch_wal()")
+        database.sql("CHECKPOINT")
+        return Server(process, port, database=database)
 
     def _connect(self, port: int, name: str) -> Database:
         url = f"postgresql://bench@127.0.0.1:{port}/{name}"

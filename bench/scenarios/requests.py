@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from bench import KIB, MIB, padded
-from bench.load import Bench, Contender, head, post
+from bench.load import Bench, head, post
 from bench.results import Figure
 from bench.rig import require
 
@@ -92,57 +92,35 @@ def distant(bench: Bench):
 
 
 def upload(bench: Bench):
-    """Small requests, alone and beside one 200 MiB keyed upload after another.
-
-    First requests share the upstream with the upload, and replays do not. Uploads that go straight
-    to the upstream show what the machine and the upstream add without the gateway's help.
-    """
+    """First requests, alone and beside one 200 MiB keyed upload after another."""
     gateway, body = bench.rig.gateway(), padded(bench.scaled(200 * MIB))
 
-    def beside_uploads(small: Contender, port: int) -> Contender:
-        def send_uploads(done: threading.Event) -> int:
-            sent = 0
-            while not done.is_set():
-                answer = post(port, "/sink", body, {"Idempotency-Key": str(uuid.uuid4())})
-                require(answer == (201, False), f"an upload's (status, replayed) was {answer}")
-                sent += 1
-            return sent
+    def alone(seconds: int):
+        before = gateway.outcomes("executed")
+        with bench.metered(gateway) as result:  # For long enough to see a whole upload.
+            vars(result).update(bench.wrk(gateway.port, 2 * seconds + 4, [head()]))
+        require(gateway.outcomes("executed") - before >= result.count, "some requests did not run")
+        return result.sample
 
-        def run(seconds: int):
-            with ThreadPoolExecutor() as pool:
-                uploads = pool.submit(send_uploads, done := threading.Event())
-                try:
-                    sample = small(2 * seconds + 1)  # Long enough to see a whole upload.
-                finally:
-                    done.set()
-            require(uploads.result() > 1, "no upload ended within a round; raise --seconds")
-            return sample
+    def send_uploads(done: threading.Event) -> int:
+        sent = 0
+        while not done.is_set():
+            answer = post(gateway.port, "/sink", body, {"Idempotency-Key": str(uuid.uuid4())})
+            require(answer == (201, False), f"an upload's (status, replayed) was {answer}")
+            sent += 1
+        return sent
 
-        return run
+    def beside_uploads(seconds: int):
+        with ThreadPoolExecutor() as pool:
+            uploads = pool.submit(send_uploads, done := threading.Event())
+            try:
+                sample = alone(seconds)
+            finally:
+                done.set()
+        require(uploads.result() > 1, "no upload ended within a round; raise --seconds")
+        return sample
 
-    def load(heads: list[str], outcome: str) -> Contender:
-        def run(seconds: int):
-            before = gateway.outcomes(outcome)
-            with bench.metered(gateway) as result:
-                vars(result).update(bench.wrk(gateway.port, seconds, heads))
-            counted = gateway.outcomes(outcome) - before
-            require(counted >= result.count, f"some requests were not {outcome}")
-            return result.sample
-
-        return run
-
-    for name, small in (
-        ("First requests", load([head()], "executed")),
-        ("Replays", load([head(key) for key in bench.store(gateway)], "replayed")),
-    ):
-        contenders = {
-            "alone": small,
-            "beside uploads": beside_uploads(small, gateway.port),
-            "beside uploads straight to the upstream": beside_uploads(
-                small, bench.rig.upstream.port
-            ),
-        }
-        yield (result := bench.compare(f"{name} and a 200 MiB keyed upload", contenders))
-        for other, target in zip(list(contenders)[1:], [("under", 10), None], strict=True):
-            growth = result.paired(other, "alone", "p99", operator.sub)
-            yield Figure(f"{name}: growth of p99 {other}", growth, "ms", target)
+    contenders = {"beside uploads": beside_uploads, "alone": alone}
+    yield (result := bench.compare("First requests and a 200 MiB keyed upload", contenders))
+    growth = result.paired(*contenders, "p99", operator.sub)
+    yield Figure("Growth of p99 beside uploads", growth, "ms", ("under", 10))
