@@ -6,8 +6,9 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from gateway.admin import calls
+from gateway.admin.callers import identify
 from gateway.admin.monitor import Monitor
-from gateway.admin.operator import Operator, identify
+from gateway.admin.operator import Operator
 from gateway.layers.requests.identity import Identity
 from gateway.proxy.exchange import JSON, Exchange
 from gateway.settings.model import Settings

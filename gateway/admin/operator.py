@@ -7,19 +7,16 @@ from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
 import msgspec
-from multidict import CIMultiDict
 
 from gateway.admin import calls
 from gateway.admin.calls import invalid
 from gateway.errors import Code, Problem
 from gateway.layers import documents
-from gateway.layers.requests.identity import Identity
 from gateway.layers.webhooks.handler import event_key
 from gateway.settings.values import KiB, MiB
-from gateway.store import changes
 from gateway.store.changes import Answer, Changes, Disposal
 from gateway.store.database import Database
-from gateway.store.records import INLINE, is_key, storable
+from gateway.store.records import INLINE, Identity, is_key, storable
 from gateway.store.search import Position, Record, Snapshot, snapshot
 
 MOST_RECORDS = 1000
@@ -124,7 +121,7 @@ class Operator:
             raise Problem(Code.NOT_FOUND, detail)
 
     async def _erase(
-        self, identities: Sequence[changes.Identity], result: calls.Erased, *, record_each: bool
+        self, identities: Sequence[Identity], result: calls.Erased, *, record_each: bool
     ) -> None:
         async for identity, ending in self._changes.erase(identities, record_each=record_each):
             if ending == "erased":
@@ -156,20 +153,6 @@ class Operator:
         if (action, record.state) == ("discard", "pending"):
             rule += ". To drop it all the same, add --pending"
         raise invalid(rule, 409)
-
-
-async def identify(identity: Identity, call: calls.Identify) -> calls.Identified:
-    """The scope that a request with these headers would have."""
-    headers = CIMultiDict({name: value.strip() for name, value in call.headers.items()})
-    if not all(value.isprintable() and len(value) <= 64 * KiB for value in headers.values()):
-        raise invalid("a header's value must be one line")
-    try:
-        return calls.Identified(*(await identity.caller(headers, anonymous=False)).scope)
-    except Problem as problem:
-        if problem.code is Code.IDEMPOTENCY_CALLER_REQUIRED:
-            raise invalid("give the credential: the whole value of its header", 422) from None
-        problem.status = 422 if problem.status == 401 else problem.status  # 401 is the token's.
-        raise
 
 
 def _spellings(key: str) -> list[str]:

@@ -13,7 +13,8 @@ import msgspec
 import uvloop
 
 from gateway.admin import calls
-from gateway.admin.operator import NO_RECORD, Operator, identify
+from gateway.admin.callers import identify
+from gateway.admin.operator import NO_RECORD, Operator
 from gateway.cli import options, printing
 from gateway.layers.requests.identity import Identity
 from gateway.server import start

@@ -21,8 +21,7 @@ from gateway.proxy.upstream import Answer, NotSent, OutcomeUnknown, Upstream
 from gateway.settings.model import Retry, Source
 from gateway.settings.values import MiB
 from gateway.store.batcher import MOST_ROWS
-from gateway.store.database import Unavailable
-from gateway.store.ledger import RETRY_PAUSE, WAIT_TICK
+from gateway.store.database import RETRY_PAUSE, WAIT_TICK, Unavailable
 from gateway.store.messages import Action, Message, Messages
 from gateway.store.records import Scope
 

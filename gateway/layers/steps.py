@@ -11,7 +11,7 @@ from gateway.layers import documents
 from gateway.proxy.exchange import JSON, Exchange
 from gateway.store.database import Unavailable
 from gateway.store.ledger import Ledger
-from gateway.store.records import INLINE, Claim, Scope, Settlement, is_key, new_owner
+from gateway.store.records import INLINE, Claim, Identity, Scope, Settlement, is_key, new_owner
 
 _NULL = msgspec.Raw(b"null")
 _MARKERS = """
@@ -27,7 +27,7 @@ class Call(msgspec.Struct, forbid_unknown_fields=True):
     step: str
 
     @property
-    def identity(self) -> tuple[str, str, str]:
+    def identity(self) -> Identity:
         return self.saga, *Scope.of("step", self.step)
 
 
@@ -63,7 +63,7 @@ class Steps:
             found = await ledger.claim(claim)
         except Unavailable as error:
             if error.sent and not call.token:  # A caller with its own token can still use it.
-                ledger.doubt(claim)
+                ledger.doubts.add(claim)
             raise
         repeated = found.state == "running" and found.owner == owner
         if found.state == "claimed" or (repeated and await self._renew(call, owner)):

@@ -98,7 +98,7 @@ class Worker:
                 tasks.create_task(chore)
                 for chore in (
                     ledger.renew_leases(),
-                    ledger.release_doubtful(),
+                    ledger.doubts.release_forever(),
                     purge_forever(ledger.database),
                 )
             ]

@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
 from gateway.store.database import Database
+from gateway.store.records import Identity
 from gateway.store.search import PATIENCE, callers_of, snapshot
 
 BATCH = 200  # Rows that one transaction changes.
 STRIDE = 10_000  # Index entries that one statement walks past.
 Disposal = Literal["redrive", "discard"]
-Identity = tuple[str, str, str]
 
 # Packed, so that a million ids take 16 MB.
 _DEAD = """

@@ -22,6 +22,8 @@ else:
     Connection = asyncpg.Connection
 
 CONNECTIONS = 10
+RETRY_PAUSE = 0.2  # Seconds before a call that failed is made again.
+WAIT_TICK = 0.02  # Seconds between looks at what others are holding.
 _IDLE = 60.0  # Seconds. A firewall may have dropped an older connection without a word.
 _FAILURES = (
     asyncpg.PostgresError,

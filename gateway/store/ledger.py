@@ -3,20 +3,17 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
-from itertools import islice
 from typing import Any, TypeVar
 
 from gateway import logs
 from gateway.errors import Code, Problem
-from gateway.store.batcher import MOST_ROWS, Batcher
-from gateway.store.database import Database, Unavailable
-from gateway.store.records import INLINE, PART, Body, Claim, Found, Settlement
+from gateway.store.batcher import Batcher
+from gateway.store.database import RETRY_PAUSE, Database, Unavailable
+from gateway.store.doubts import Doubts
+from gateway.store.records import INLINE, PART, Body, Claim, Found, Identity, Settlement
+from gateway.store.watchers import Watchers
 
 T = TypeVar("T")
-RETRY_PAUSE = 0.2
-WAIT_TICK = 0.02
-_DOUBT = 60.0  # Seconds of a working database, after which a lost claim will not show any more.
 PUT_PART = "SELECT idempotency.put_part($1, $2, $3, $4)"
 
 
@@ -25,12 +22,10 @@ class Ledger:
         self.database = database
         self.lease = lease
         self.held: dict[str, Lease] = {}  # By owner: this process's claims, until settled.
+        self.doubts = Doubts(self.settle)
         self._claims = Batcher(database, "claim_all", if_locked="claim_around_locks")
         self._settlements = Batcher(database, "settle_all", if_locked="settle_around_locks")
-        self._running = Batcher(database, "running_all")
-        self._watchers: dict[tuple[object, ...], asyncio.Task[None]] = {}
-        self._doubtful: dict[str, tuple[Claim, float]] = {}  # By owner, with the time left.
-        self._committing = True  # A claim has committed since the last one was doubted.
+        self._watchers = Watchers(database)
         self._closed = False
 
     async def claim(self, claim: Claim, wait: float = 0) -> Found:
@@ -39,14 +34,12 @@ class Ledger:
         while True:
             found = Found(*await self._claims.submit(claim))
             if found.state == "claimed":
-                self._committing = True
+                self.doubts.committing = True
                 return found
             if found.state in ("running", "unknown"):
                 # Just after an outage, this process knows more about its claims than the ledger.
                 owner = found.owner.replace("-", "")
-                if owner in self._doubtful:
-                    await self.settle(self._doubtful[owner][0].settlement("release"))
-                    self._doubtful.pop(owner, None)
+                if await self.doubts.release(owner):
                     continue
                 if owner in self.held:
                     found = found._replace(state="running")
@@ -56,7 +49,7 @@ class Ledger:
             )
             if not pending or left <= 0:
                 return found
-            await asyncio.wait([self._watcher(claim[:3])], timeout=left)
+            await self._watchers.wait(claim[:3], left)
 
     async def acquire(self, claim: Claim, wait: float = 0) -> "Lease | Found":
         """As `claim`, for work that this process does itself."""
@@ -64,7 +57,7 @@ class Ledger:
             found = await self.claim(claim, wait)
         except Unavailable as error:
             if error.sent:
-                self.doubt(claim)
+                self.doubts.add(claim)
             raise
         if found.state != "claimed":
             return found
@@ -72,11 +65,6 @@ class Ledger:
             await self._settle_all([claim.settlement("release")])
             raise Unavailable("the gateway is stopping", sent=False)
         return Lease(self, claim)
-
-    def doubt(self, claim: Claim) -> None:
-        """Nobody will act on this claim, but it may still commit: release it when it shows."""
-        self._doubtful[claim.owner] = claim, _DOUBT
-        self._committing = False
 
     async def settle(self, settlement: Settlement) -> bool:
         """Whether the owner still held the record."""
@@ -89,7 +77,7 @@ class Ledger:
         return bool(held)
 
     async def body(
-        self, identity: tuple[object, ...], owner: str, size: int, inline: bytes | None
+        self, identity: Identity, owner: str, size: int, inline: bytes | None
     ) -> AsyncIterator[bytes]:
         """A stored body, piece by piece."""
         if inline is not None:
@@ -116,11 +104,6 @@ class Ledger:
             results = await asyncio.gather(*map(renew, held.values()), return_exceptions=True)
             failed = any(isinstance(result, BaseException) for result in results)
 
-    async def release_doubtful(self) -> None:
-        while True:
-            await asyncio.sleep(RETRY_PAUSE)
-            await self._release_doubtful()
-
     async def close(self) -> None:
         """Give up whatever outlived the drain."""
         self._closed = True
@@ -128,7 +111,7 @@ class Ledger:
         for claim in claims:
             _log("error", "outcome unknown", claim)
         await asyncio.gather(
-            self._release_doubtful(),
+            self.doubts.release_some(),
             self._settle_all(
                 claim.settlement("unknown", error="the gateway stopped first") for claim in claims
             ),
@@ -136,38 +119,11 @@ class Ledger:
         for lease in self.held.values():
             if lease.holder:
                 lease.holder.cancel()
-        for claim, left in self._doubtful.values():
-            if left == _DOUBT:
-                _log("warning", "not forwarded, but the key may be held", claim)
+        for claim in self.doubts.unchecked():
+            _log("warning", "not forwarded, but the key may be held", claim)
 
-    async def _release_doubtful(self) -> None:
-        doubts = list(islice(self._doubtful.values(), MOST_ROWS))  # They take turns.
-        results = await self._settle_all(claim.settlement("release") for claim, _ in doubts)
-        for (claim, left), released in zip(doubts, results, strict=True):
-            # A commit that waits for a standby is invisible for as long as all others wait too.
-            if released is False and self._committing:
-                left -= RETRY_PAUSE
-            if self._doubtful.pop(claim.owner, None) and released is not True and left > 0:
-                self._doubtful[claim.owner] = claim, left
-
-    async def _settle_all(self, rows: Iterable[Settlement]) -> list[bool | BaseException]:
-        return await asyncio.gather(*map(self.settle, rows), return_exceptions=True)
-
-    def _watcher(self, identity: tuple[object, ...]) -> "asyncio.Task[None]":
-        """Ends when the record stops running, or after a second. One serves all who wait."""
-
-        async def watch() -> None:
-            with suppress(Unavailable):
-                for _ in range(int(1 / WAIT_TICK)):
-                    # On the tick, so that all watchers share one statement.
-                    await asyncio.sleep(WAIT_TICK - time.monotonic() % WAIT_TICK)
-                    if not (await self._running.submit(identity))[0]:
-                        break
-            del self._watchers[identity]
-
-        if identity not in self._watchers:
-            self._watchers[identity] = asyncio.create_task(watch())
-        return self._watchers[identity]
+    async def _settle_all(self, rows: Iterable[Settlement]) -> None:
+        await asyncio.gather(*map(self.settle, rows), return_exceptions=True)
 
 
 class Lease:

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 from gateway.errors import Code, Problem
 from gateway.store.batcher import Batcher
-from gateway.store.database import Database, Unavailable
-from gateway.store.ledger import PUT_PART, WAIT_TICK, Ledger
+from gateway.store.database import WAIT_TICK, Database, Unavailable
+from gateway.store.ledger import PUT_PART, Ledger
 from gateway.store.records import INLINE, PART, Body, Claim, Found, Scope, new_owner
 
 _TRY_LOCK = "SELECT pg_try_advisory_xact_lock(idempotency.lock_id($1, $2))"

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 INLINE = 128 * 1024  # A larger body stays out of batches, and is stored in parts.
 PART = 1024 * 1024
+Identity = tuple[str, str, str]  # Key, organization, caller.
 Action = Literal["done", "release", "unknown", "renew"]
 
 

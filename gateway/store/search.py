@@ -10,6 +10,7 @@ import asyncpg
 import msgspec
 
 from gateway.store.database import Connection, Database
+from gateway.store.records import Identity
 
 PATIENCE = 30.0  # Seconds for one statement: no client is waiting for these.
 Layer = Literal["request", "shadow", "webhook", "job", "step"]
@@ -71,7 +72,7 @@ class Record(msgspec.Struct, kw_only=True):
     body_base64: bytes | msgspec.UnsetType = msgspec.UNSET
 
     @property
-    def identity(self) -> tuple[str, str, str]:
+    def identity(self) -> Identity:
         return self.key, self.organization, self.caller
 
 
@@ -114,7 +115,7 @@ class Snapshot:
 
     def __init__(self, connection: Connection) -> None:
         self.fetch = connection.fetch
-        self.owners: dict[tuple[str, str, str], UUID] = {}  # Of the records that were read.
+        self.owners: dict[Identity, UUID] = {}  # Of the records that were read.
 
     async def find(
         self,

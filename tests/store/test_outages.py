@@ -105,7 +105,7 @@ async def claim_too_late(ledger, link, sql):
 async def test_a_claim_that_commits_after_its_timeout_is_released(link, sql):
     async with open_ledger(link.url) as ledger:
         await claim_too_late(ledger, link, sql)
-        releasing = asyncio.create_task(ledger.release_doubtful())
+        releasing = asyncio.create_task(ledger.doubts.release_forever())
         await eventually(lambda: in_states(sql, {"warm": "running"}))
         releasing.cancel()
 

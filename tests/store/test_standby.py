@@ -5,7 +5,7 @@ import asyncio
 import asyncpg
 import pytest
 
-from gateway.store import ledger as module
+from gateway.store import doubts
 from gateway.store.database import Unavailable
 from gateway.store.records import Settlement
 from tests.support import eventually
@@ -49,8 +49,8 @@ async def test_nothing_is_acknowledged_that_the_standby_lacks(pair, monkeypatch)
         link.heal()
 
     primary, standby = pair
-    monkeypatch.setattr(module, "_DOUBT", 0.01)
-    monkeypatch.setattr(module, "RETRY_PAUSE", 0.01)
+    monkeypatch.setattr(doubts, "_PATIENCE", 0.01)
+    monkeypatch.setattr(doubts, "RETRY_PAUSE", 0.01)
     sql = await asyncpg.connect(primary.url())
     async with (
         Relay(primary.port) as link,
@@ -71,7 +71,7 @@ async def test_nothing_is_acknowledged_that_the_standby_lacks(pair, monkeypatch)
 
         # However long a claim that nobody acts on stays invisible, it is released once it shows.
         await waits_for_the_standby(ledger.acquire(claim("never-forwarded")))
-        releasing = asyncio.create_task(ledger.release_doubtful())
+        releasing = asyncio.create_task(ledger.doubts.release_forever())
         await asyncio.sleep(0.2)  # Many times as long as it would look in a working database.
         await asyncio.to_thread(standby.start)
         await eventually(lambda: sql.fetchval(f"SELECT NOT EXISTS (SELECT {WAITING})"))
