@@ -1,1 +1,1 @@
-../../gateway/cli/demo_shop.yaml
+../../gateway/cli/demo/shop.yaml

@@ -1,1 +1,1 @@
-../../gateway/cli/demo_shop.py
+../../gateway/cli/demo/shop.py

@@ -72,10 +72,11 @@ def test_the_demo_shows_a_second_charge_and_fails_when_protection_is_off(run, tm
     script = """if True:
         import sys
         from pathlib import Path
-        from gateway.cli import demo_stage, main
-        unprotected = demo_stage.SETTINGS.read_text().replace("require_key: true", "mode: pass")
-        demo_stage.SETTINGS = Path(sys.argv[1], "gateway.yaml")
-        demo_stage.SETTINGS.write_text(unprotected)
+        from gateway.cli import main
+        from gateway.cli.demo import stage
+        unprotected = stage.SETTINGS.read_text().replace("require_key: true", "mode: pass")
+        stage.SETTINGS = Path(sys.argv[1], "gateway.yaml")
+        stage.SETTINGS.write_text(unprotected)
         main(["demo"])
     """
     with run(sys.executable, "-c", script, tmp_path_factory.mktemp("settings")) as demo:
@@ -88,6 +89,6 @@ def test_the_demo_shows_a_second_charge_and_fails_when_protection_is_off(run, tm
 
 
 def test_other_commands_do_not_load_the_demo():
-    script = "import sys, gateway.cli; print([it for it in sys.modules if 'demo_' in it])"
+    script = "import sys, gateway.cli; print([it for it in sys.modules if '.demo.' in it])"
 
     assert subprocess.check_output([sys.executable, "-c", script]) == b"[]\n"

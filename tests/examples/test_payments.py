@@ -9,7 +9,7 @@ from pathlib import Path
 import asyncpg
 import yaml
 
-from gateway.cli.demo_story import Stage, one_payment
+from gateway.cli.demo.story import Stage, one_payment
 from tests.support import eventually, free_port
 from tests.support.apps import markers
 from tests.support.gateway import ADMIN_TOKEN, APP_TOKEN, environment

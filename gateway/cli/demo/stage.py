@@ -13,13 +13,13 @@ from pathlib import Path
 import aiohttp
 import asyncpg
 
-from gateway.cli.demo_story import Stage
+from gateway.cli.demo.story import Stage
 from gateway.server import start
 from gateway.server.worker import Worker
 from gateway.settings.load import load
 from gateway.settings.model import Settings
 
-SETTINGS = Path(__file__).with_name("demo_shop.yaml")
+SETTINGS = Path(__file__).with_name("shop.yaml")
 
 
 class _Upstream:
@@ -41,7 +41,7 @@ class _Upstream:
     def _start(self) -> None:
         descriptor = self._listener.fileno()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gateway.cli.demo_upstream", str(descriptor)],
+            [sys.executable, "-P", "-m", "gateway.cli.demo.upstream", str(descriptor)],
             stdin=subprocess.PIPE,
             env=os.environ | self._variables,
             pass_fds=[descriptor],
@@ -50,7 +50,7 @@ class _Upstream:
 
 
 @asynccontextmanager
-async def stage(database_url: str) -> AsyncIterator[Stage]:
+async def staged(database_url: str) -> AsyncIterator[Stage]:
     """No setting comes from the user's environment, which may name a real database."""
     async with AsyncExitStack() as stack:
         upstream, public, admin = sockets = [

@@ -1,4 +1,4 @@
-"""`demo`. The other demo modules are imported only when it runs."""
+"""`demo`. The modules beside this one are imported only when it runs."""
 
 import asyncio
 import json
@@ -38,7 +38,8 @@ def demo(stay: bool, as_json: bool) -> None:
 
 
 async def _run(database_url: str, stay: bool, as_json: bool) -> None:
-    from gateway.cli import demo_stage, demo_story
+    from gateway.cli.demo import story
+    from gateway.cli.demo.stage import staged
 
     task, loop = asyncio.current_task(), asyncio.get_running_loop()
     assert task
@@ -46,13 +47,13 @@ async def _run(database_url: str, stay: bool, as_json: bool) -> None:
         loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
     report: dict[str, Any] = {}
     try:
-        async with demo_stage.stage(database_url) as stage:
+        async with staged(database_url) as stage:
             async with asyncio.timeout(_SECONDS):
-                requests = await demo_story.one_key(stage)
-                layers = await demo_story.one_payment(stage)
+                requests = await story.one_key(stage)
+                layers = await story.one_payment(stage)
                 counts = {it.upstream_runs for it in requests} | {it.effects for it in layers}
                 if stay := stay and counts == {1}:
-                    await demo_story.leave_trouble(stage)
+                    await story.leave_trouble(stage)
             report["ok"] = counts == {1}
             report["requests"] = [it._asdict() for it in requests]
             report["layers"] = [it._asdict() for it in layers]

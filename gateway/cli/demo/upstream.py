@@ -7,7 +7,8 @@ import threading
 
 from aiohttp import web
 
-from gateway.cli import demo_shop, sample_api
+from gateway.cli import sample_api
+from gateway.cli.demo import shop
 
 
 def _end_with_the_demo() -> None:
@@ -18,6 +19,6 @@ def _end_with_the_demo() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_the_demo, daemon=True).start()
-    app = demo_shop.application()
+    app = shop.application()
     app.add_routes(sample_api.routes())
     web.run_app(app, sock=socket.socket(fileno=int(sys.argv[1])), print=None)
