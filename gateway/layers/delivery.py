@@ -1,12 +1,9 @@
 """Delivers one webhook's or queue's messages to the upstream, at least once each."""
 
 import asyncio
-import random
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import UTC, datetime, timedelta
-from email.utils import parsedate_to_datetime
+from datetime import datetime, timedelta
 from functools import partial
 from typing import NamedTuple
 
@@ -14,11 +11,12 @@ from multidict import CIMultiDict
 
 from gateway import logs, metrics
 from gateway.errors import Problem
+from gateway.layers import retries
 from gateway.proxy import headers
 from gateway.proxy.deadlines import Deadline
 from gateway.proxy.spool import Disk, Spool
 from gateway.proxy.upstream import Answer, NotSent, OutcomeUnknown, Upstream
-from gateway.settings.model import Retry, Source
+from gateway.settings.model import Source
 from gateway.settings.values import MiB
 from gateway.store.batcher import MOST_ROWS
 from gateway.store.database import RETRY_PAUSE, WAIT_TICK, Unavailable
@@ -29,7 +27,6 @@ _POLL = 0.25  # Seconds between looks for what this process did not queue itself
 _PROBE = 0.5  # Seconds between tries while the upstream is unreachable,
 _PROBE_SIZE = 4 * MiB  # and as long again for each this much that a try has to load.
 _LATE_COMMITS = timedelta(seconds=0.1)
-_LONGEST_RETRY_AFTER = 7 * 86400
 
 # Completes a message's headers for one attempt, and returns its query string. A `Problem` from it
 # fails the attempt.
@@ -234,30 +231,10 @@ class Courier:
         return self._failure(message, f"the upstream answered {answer.status}", answer)
 
     def _failure(self, message: Message, cause: str, answer: Answer | None = None) -> Ending:
-        retry, status = self._source.retry, answer.status if answer else None
-        advice: headers.Headers = answer.headers if answer else CIMultiDict()
-        refused = headers.tokens(advice, "X-Should-Retry") == ["false"]
-        if refused or message.attempt >= retry.attempts:
-            return Ending("dead", None, status, cause)
-        delay = max(backoff(retry, message.attempt), retry_after(advice.get("Retry-After", "")))
-        return Ending("retry", delay, status, cause)
+        status, advice = (answer.status, answer.headers) if answer else (None, CIMultiDict[str]())
+        delay = retries.next_in(self._source.retry, message.attempt, advice)
+        return Ending("dead" if delay is None else "retry", delay, status, cause)
 
     def _log(self, level: str, text: str, message: Message, **more: object) -> None:
         fields = {"id": message.id, "key": message.key, "attempt": message.attempt}
         logs.event(level, text, source=self._source.name, **fields, **more)
-
-
-def backoff(retry: Retry, attempt: int) -> float:
-    delay = min(retry.max, retry.first * 2.0 ** min(attempt - 1, 64))
-    return delay * random.uniform(0.75, 1)
-
-
-def retry_after(value: str) -> float:
-    """Seconds, from either form of RFC 9110 section 10.2.3; 0 if it is neither."""
-    with suppress(ValueError, OverflowError):
-        if value.isdecimal():
-            return min(int(value), _LONGEST_RETRY_AFTER)
-        moment = parsedate_to_datetime(value)
-        moment = moment.replace(tzinfo=moment.tzinfo or UTC)
-        return min(moment.timestamp() - time.time(), _LONGEST_RETRY_AFTER)
-    return 0
