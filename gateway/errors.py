@@ -89,3 +89,8 @@ class Problem(Exception):
                 "error": {"type": "idempotency_error", "code": code, "message": detail},
             }
         ).encode()
+
+
+def nothing_here() -> Problem:
+    """The same for a path that is closed as for one that does not exist."""
+    return Problem(Code.NOT_FOUND, "There is nothing at this path.")

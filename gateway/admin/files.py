@@ -6,7 +6,7 @@ from importlib.resources import files
 import msgspec
 import yaml
 
-from gateway.errors import Code, Problem
+from gateway.errors import nothing_here
 from gateway.proxy.exchange import JSON, Exchange
 
 _PACKAGE = files("gateway.admin")
@@ -27,7 +27,7 @@ async def console(exchange: Exchange, name: str = "index.html") -> None:
     if not name:  # The page's addresses are relative, so that it works under a proxy's prefix.
         return exchange.respond(302, b"Location: ../console\r\n", b"")
     if name not in _console():
-        raise Problem(Code.NOT_FOUND, "There is nothing at this path.")
+        raise nothing_here()
     return exchange.respond(200, *_console()[name])
 
 

@@ -10,7 +10,7 @@ from gateway.admin import calls, files
 from gateway.admin.api import Api
 from gateway.admin.monitor import Monitor
 from gateway.admin.operator import Operator
-from gateway.errors import Code, Problem
+from gateway.errors import Code, Problem, nothing_here
 from gateway.layers.jobs import Queue
 from gateway.layers.steps import Steps
 from gateway.proxy.exchange import Exchange, Port
@@ -72,7 +72,7 @@ class Admin:
             exchange.admit()
             self._authorize(exchange, endpoint.access if endpoint else "app")
         if endpoint is None:
-            raise Problem(Code.NOT_FOUND, "There is nothing at this path.")
+            raise nothing_here()
         if endpoint.method != ("GET" if exchange.method == "HEAD" else exchange.method):
             raise Problem(Code.REQUEST_INVALID, f"Use {endpoint.method} here.", status=405)
         await endpoint.handler(exchange, *names)

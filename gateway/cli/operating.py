@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from typing import Any, BinaryIO, TypeVar, get_args
 
 import click
@@ -16,6 +17,7 @@ from gateway.admin import calls
 from gateway.admin.callers import identify
 from gateway.admin.operator import NO_RECORD, Operator
 from gateway.cli import options, printing
+from gateway.cli.options import F
 from gateway.layers.requests.identity import Identity
 from gateway.server import start
 from gateway.settings.model import Storage
@@ -24,7 +26,6 @@ from gateway.store.migrate import require_current
 from gateway.store.search import Listed
 
 R = TypeVar("R")
-F = TypeVar("F", bound=Callable[..., Any])
 
 _source = click.option("--source", metavar="NAME", help="A webhook's or a queue's name.")
 
@@ -52,13 +53,10 @@ def _run(
     call, settings = calls.parse(shape, flags), options.settings(Storage, storage)
 
     async def run(url: str) -> R:
-        database = Database(url, settings.database_timeout)
-        try:
+        with closing(Database(url, settings.database_timeout)) as database:
             await require_current(database)
             with printing.progress() as progress:
                 return await action(Operator(database, _origin(), progress), call)
-        finally:
-            database.close()
 
     with start.database_url(settings, create=False) as url:
         result = uvloop.run(run(url))

@@ -1,6 +1,7 @@
 """`serve`, `check` and `migrate`."""
 
 import json
+from contextlib import closing
 
 import click
 import uvloop
@@ -41,9 +42,8 @@ def check(as_json: bool, **flags: str | None) -> None:
         return
     click.echo(f"The settings are valid: {settings.listen} in front of {settings.upstream}.")
     for route in settings.policies():
-        how = "pass" if route.mode == "pass" else f"{route.mode}, key in {route.key}"
-        if route.match.method not in (None, *route.methods):
-            how = "pass"
+        passes = route.mode == "pass" or route.match.method not in (None, *route.methods)
+        how = "pass" if passes else f"{route.mode}, key in {route.key}"
         click.echo(f"  route    {route.match.text}: {how}")
     for webhook in settings.webhooks:
         click.echo(f"  webhook  {webhook.name}: {webhook.path}, {webhook.delivery}")
@@ -59,11 +59,8 @@ def migrate(as_json: bool, **flags: str | None) -> None:
     settings = options.settings(Storage, flags)
 
     async def run(url: str) -> list[int]:
-        database = Database(url, settings.database_timeout)
-        try:
+        with closing(Database(url, settings.database_timeout)) as database:
             return await schema.migrate(database)
-        finally:
-            database.close()
 
     with start.database_url(settings) as url:
         applied = uvloop.run(run(url))

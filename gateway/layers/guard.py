@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
 from urllib.parse import unquote
 
-from gateway.errors import Code, Problem
+from gateway.errors import nothing_here
 from gateway.proxy.headers import Headers
 
 T = TypeVar("T")
@@ -36,19 +36,15 @@ class Guard(Generic[T]):
             return None
         if own := forbidden.find(path):
             if own not in self._webhooks or (path != own and self._others[own].find(path)):
-                raise _closed()
+                raise nothing_here()
             path, forbidden = own, self._others[own]
         for name in _STEERING:
             values = headers.getall(name, ())
             for value in {values[0].strip(), values[-1].strip()} if values else ():
                 target = path.removeprefix(value) if name == "SCRIPT_NAME" else value
                 if (steered := target.partition("?")[0]) != path and forbidden.find(steered):
-                    raise _closed()
+                    raise nothing_here()
         return self._webhooks[own] if own else None
-
-
-def _closed() -> Problem:
-    return Problem(Code.NOT_FOUND, "There is nothing at this path.")
 
 
 class GuardedPaths(Generic[T]):

@@ -11,13 +11,12 @@ from gateway.layers import keys
 from gateway.proxy import headers
 from gateway.proxy.exchange import JSON, Exchange
 from gateway.proxy.spool import Spool
-from gateway.settings.model import Policy, Source
+from gateway.settings.model import Source
 from gateway.settings.values import MiB, duration
 from gateway.store.messages import Message, Messages
 from gateway.store.records import Scope
 
 MAX_PAYLOAD = 16 * MiB
-_KEYED = Policy(require_key=True)
 
 
 class Queue:
@@ -28,8 +27,7 @@ class Queue:
         self._counters = metrics.jobs(settings.name)
 
     async def enqueue(self, exchange: Exchange) -> None:
-        key, delay = await keys.find(exchange, _KEYED), _delay(exchange.query)
-        assert key
+        key, delay = keys.required(exchange.headers), _delay(exchange.query)
         content = [
             line for line in exchange.request.raw_headers if line[0][:8].lower() == b"content-"
         ]

@@ -3,8 +3,12 @@
 from gateway.errors import Code, Problem
 from gateway.layers import selectors
 from gateway.proxy.exchange import Exchange
+from gateway.proxy.headers import Headers
 from gateway.settings.model import Policy
+from gateway.settings.values import Selector
 from gateway.store.records import is_key
+
+_USUAL = Selector("header", "Idempotency-Key")
 
 
 async def find(exchange: Exchange, policy: Policy) -> str | None:
@@ -16,9 +20,22 @@ async def find(exchange: Exchange, policy: Policy) -> str | None:
             key = await _in_body(exchange, policy)
     except selectors.Invalid:
         key = ""
-    if key is None and policy.require_key:
+    return None if key is None and not policy.require_key else _checked(key, selector)
+
+
+def required(headers: Headers) -> str:
+    """The key in the usual header."""
+    try:
+        key = selectors.header(headers, _USUAL.name)
+    except selectors.Invalid:
+        key = ""
+    return _checked(key, _USUAL)
+
+
+def _checked(key: str | None, selector: Selector) -> str:
+    if key is None:
         raise Problem(Code.IDEMPOTENCY_KEY_REQUIRED, f"Send a key in {selector}.")
-    if key is not None and not is_key(key):
+    if not is_key(key):
         detail = f"Send one key of 1 to 255 printable ASCII characters in {selector}."
         raise Problem(Code.IDEMPOTENCY_KEY_INVALID, detail)
     return key
@@ -30,7 +47,7 @@ async def _in_body(exchange: Exchange, policy: Policy) -> str | None:
     try:
         key = await body.compute(selectors.Selection(exchange.headers, body).get, policy.key)
     except selectors.Unreadable as error:
-        if "Idempotency-Key" not in exchange.headers:
+        if _USUAL.name not in exchange.headers:
             raise Problem(Code.REQUEST_INVALID, f"No key can be read, as {error}.") from None
         key = None
-    return selectors.header(exchange.headers, "Idempotency-Key") if key is None else key
+    return selectors.header(exchange.headers, _USUAL.name) if key is None else key

@@ -10,7 +10,7 @@ _TICK = 0.02
 
 
 class Deadline:
-    """Like `asyncio.timeout`, to within a tick. Move it by setting `when`, on the monotonic clock.
+    """Like `asyncio.timeout`, to within a tick. `when` is on the monotonic clock.
 
     Given an `action`, it calls that and lets the block go on.
     """
@@ -44,8 +44,11 @@ class Deadline:
         elif self._task:
             self._cancelled = self._task.cancel()
 
+    def move(self, when: float) -> None:
+        self.when = when
+
     def lift(self) -> None:
-        self.when = math.inf
+        self.move(math.inf)
 
 
 class Clock:

@@ -106,5 +106,5 @@ class _Upload:
                 if exchange.reply.started:  # The answer would wait for the rest.
                     exchange.reply.abort()
                 raise
-            self._deadline.when = time.monotonic() + self._timeout
+            self._deadline.move(time.monotonic() + self._timeout)
             yield chunk

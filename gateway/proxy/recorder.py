@@ -1,6 +1,7 @@
 """Reads an answer at the upstream's pace while the client follows at its own."""
 
 import asyncio
+from functools import partial
 
 from gateway.proxy import forward
 from gateway.proxy.deadlines import Deadline
@@ -79,10 +80,10 @@ class Recorder:
 
     async def _pass_on_the_rest(self, answer: Answer, deadline: Deadline) -> None:
         """What is not stored has no total limit, as long as somebody is reading it."""
-        exchange, limit = self._exchange, deadline.when
+        exchange = self._exchange
         if exchange.reply.open:
+            exchange.connection.on_lost = partial(deadline.move, deadline.when)
             deadline.lift()
-            exchange.connection.on_lost = lambda: setattr(deadline, "when", limit)
         if not await self._catch_up(None):
             exchange.reply.abort()
         self._spool.close()

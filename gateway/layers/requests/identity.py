@@ -28,8 +28,9 @@ class Caller(NamedTuple):
 
 class Identity:
     def __init__(self, settings: model.Identity) -> None:
-        self._headers = sorted({name.lower() for name in settings.headers})
-        self._listed = [name.lower() for name in settings.headers]
+        self._listed = [name.lower() for name in settings.headers]  # The first JWT counts.
+        # Sorted, so that reordering the settings changes nobody's scope.
+        self._headers = sorted(set(self._listed))
         self._also = sorted({name.lower() for name in settings.also})
         self._names = sorted({*self._headers, *self._also})
         self._pattern = settings.organization_pattern
@@ -44,10 +45,9 @@ class Identity:
             return known[0]
         credential = [
             (name, _fold_scheme(value) if name == "authorization" else value)
-            for name in self._headers
-            for value in headers.getall(name, ())
+            for name, value in _lines(headers, self._headers)
         ]
-        also = [(name, value) for name in self._also for value in headers.getall(name, ())]
+        also = _lines(headers, self._also)
         if all(_BLANK.fullmatch(value.strip()) for _, value in credential):
             if anonymous:
                 return Caller(Scope(_DEFAULT, _kind("anonymous", also)))
@@ -75,15 +75,19 @@ class Identity:
             organization, name, expiry = await self._verifier.verify(token)
             return _named("jwt", organization, name, also + beside), expiry
         if self._lookup:
-            sent = [(n, v) for n in self._names for v in headers.getall(n, ())]
+            sent = _lines(headers, self._names)
             organization, name, expiry = await self._lookup.ask(digest, sent)
             expiry = min(expiry, token.expiry) if token else expiry
             return _named("lookup", organization, name, also), expiry
         found = self._pattern and self._pattern.search(
-            "\n".join(value for name in self._headers for value in headers.getall(name, ()))
+            "\n".join(value for _, value in _lines(headers, self._headers))
         )
         scope = Scope(storable((found and found[1]) or _DEFAULT), f"credential:{digest}")
         return Caller(scope, _claimed("", credential + also)), float("inf")
+
+
+def _lines(headers: Headers, names: list[str]) -> Lines:
+    return [(name, value) for name in names for value in headers.getall(name, ())]
 
 
 def _named(source: str, organization: str | None, name: str, beside: Lines) -> Caller:
