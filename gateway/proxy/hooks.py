@@ -212,11 +212,19 @@ class _Request(aiohttp.ClientRequest):
         if stream:
             writer.chunked, self._body = given["chunked"], aiohttp.AsyncIterablePayload(stream)
             task = asyncio.create_task(self.write_bytes(writer, conn))
+            task.add_done_callback(partial(_close_if_cancelled, conn))
         return aiohttp.ClientResponse(
             self.method, self.url, writer=task, continue100=None, timer=given["timer"],
             request_info=self.request_info, traces=[], loop=given["loop"],
             session=given["session"], stream_writer=writer,
         )  # fmt: skip
+
+
+def _close_if_cancelled(conn: aiohttp.connector.Connection, upload: "asyncio.Task[None]") -> None:
+    """Or the next request on it would become the missing body. aiohttp sees to this itself,
+    unless an early answer cancels the upload before its first step."""
+    if upload.cancelled():
+        conn.close()
 
 
 class _ResponseHandler(_Unpaused, ResponseHandler):
