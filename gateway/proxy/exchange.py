@@ -14,7 +14,8 @@ from multidict import CIMultiDict
 
 from gateway.errors import Code, Outcome, Problem
 from gateway.metrics import RouteMetrics
-from gateway.proxy import headers, hooks
+from gateway.proxy import headers
+from gateway.proxy.hooks.server import Connection
 from gateway.proxy.reply import Reply
 from gateway.proxy.spool import Disk, Spool
 from gateway.settings.model import Limits
@@ -45,7 +46,7 @@ class Exchange:
     def __init__(self, request: web.BaseRequest, port: Port) -> None:
         self.started = time.monotonic()
         self.request = request
-        self.connection = cast(hooks.Connection, request.protocol)
+        self.connection = cast(Connection, request.protocol)
         self.port = port
         self.method = request.method
         self.headers: headers.Headers = request.headers

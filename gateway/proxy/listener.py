@@ -8,8 +8,8 @@ from aiohttp import web
 
 from gateway import logs
 from gateway.errors import Code, Problem
-from gateway.proxy import hooks
 from gateway.proxy.exchange import Exchange, Port, malformed
+from gateway.proxy.hooks import flow, server
 
 BACKLOG = 4096
 _NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # conda's Linux builds lack the name.
@@ -21,7 +21,7 @@ class Listener:
     ) -> None:
         self._handle = handle
         self._port = port
-        self._server = hooks.Server(
+        self._server = server.Server(
             self._serve,
             self._refuse_malformed,
             header_size=port.limits.header_size,
@@ -31,7 +31,7 @@ class Listener:
 
     async def start(self, sock: socket.socket) -> None:
         # Or the kernel holds megabytes for a client, and a slow one looks like one that stopped.
-        sock.setsockopt(socket.IPPROTO_TCP, _NOTSENT_LOWAT, 2 * hooks.BUFFER)
+        sock.setsockopt(socket.IPPROTO_TCP, _NOTSENT_LOWAT, 2 * flow.BUFFER)
         loop = asyncio.get_running_loop()
         self._accepting = await loop.create_server(self._server, sock=sock, backlog=BACKLOG)
 
@@ -71,7 +71,7 @@ class Listener:
             exchange.report()
         if exchange.connection.writing_paused:
             await exchange.reply.drain()
-        return hooks.KEEP_OPEN if exchange.reply.keep_alive else hooks.CLOSE
+        return server.KEEP_OPEN if exchange.reply.keep_alive else server.CLOSE
 
     def _refuse_malformed(self, request: web.BaseRequest, status: int) -> None:
         exchange = Exchange(request, self._port)

@@ -6,7 +6,7 @@ from http import HTTPStatus
 
 from aiohttp import web
 
-from gateway.proxy import hooks
+from gateway.proxy.hooks import flow
 
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
 
@@ -84,7 +84,7 @@ class Reply:
     async def drain(self) -> None:
         """Wait for the client to take what was sent, and drop one that has stopped reading."""
         try:
-            await hooks.drain(self._connection, self._patience)
+            await flow.drain(self._connection, self._patience)
         except OSError:
             self.abort()
 

@@ -9,8 +9,9 @@ from contextlib import suppress
 from aiohttp import StreamReader
 from aiohttp.base_protocol import BaseProtocol
 
-from gateway.proxy import headers, hooks
+from gateway.proxy import headers
 from gateway.proxy.exchange import Exchange
+from gateway.proxy.hooks import flow
 from gateway.proxy.upstream import Answer
 
 UPGRADE = {"Connection": "Upgrade", "Upgrade": "websocket"}
@@ -34,8 +35,8 @@ async def run(exchange: Exchange, answer: Answer) -> None:
     exchange.reply.started = True
     patience = exchange.port.limits.idle_upload
     copies = [
-        asyncio.create_task(_copy(hooks.upgraded_bytes(client), upstream, patience)),
-        asyncio.create_task(_copy(hooks.upgraded_bytes(upstream), client, patience)),
+        asyncio.create_task(_copy(flow.upgraded_bytes(client), upstream, patience)),
+        asyncio.create_task(_copy(flow.upgraded_bytes(upstream), client, patience)),
     ]
     try:
         await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
@@ -48,4 +49,4 @@ async def _copy(source: StreamReader, sink: BaseProtocol, patience: float) -> No
     with suppress(OSError, RuntimeError):
         while (data := await source.readany()) and sink.transport:
             sink.transport.write(data)
-            await hooks.drain(sink, patience)
+            await flow.drain(sink, patience)

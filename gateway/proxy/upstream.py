@@ -7,8 +7,9 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from gateway.proxy import headers, hooks
+from gateway.proxy import headers
 from gateway.proxy.deadlines import Clock
+from gateway.proxy.hooks.client import Outgoing, faithful_session
 from gateway.proxy.spool import Spool
 from gateway.settings.model import Settings
 
@@ -109,7 +110,7 @@ class Upstream:
         timeouts = [it.timeout for it in (settings.defaults, *settings.policies())]
         timeouts += [it.timeout for it in (*settings.webhooks, *settings.queues)]
         connect = min(_CONNECT_TIMEOUT, 0.9 * min(timeouts))
-        self._session = hooks.faithful_session(
+        self._session = faithful_session(
             connector,
             timeout=aiohttp.ClientTimeout(total=None, connect=connect, ceil_threshold=60),
             max_line_size=max(_ANSWER_HEADER_SIZE, settings.limits.header_size),
@@ -121,23 +122,10 @@ class Upstream:
         self, method: str, target: str, lines: CIMultiDict[str], body: Spool | AsyncIterator[bytes]
     ) -> Answer:
         """Send one request, once, and wait for the head of its answer."""
-        if not self._preserve_host or "Host" not in lines:
-            lines["Host"] = self._host
-        if self._one_use:
-            lines.setdefault("Connection", "close")
-        whole, stream = b"", None
-        if isinstance(body, Spool):
-            whole, stream = (b"", body.stream()) if body.on_disk else (body.whole(), None)
-            if body.size or method not in _BODILESS:
-                lines["Content-Length"] = str(body.size)
-        else:
-            stream = body
-        if chunked := stream is not None and "Content-Length" not in lines:
-            lines["Transfer-Encoding"] = "chunked"
-        data = headers.head(f"{method} {target} HTTP/1.1", lines) + whole, stream
+        data = self._frame(method, target, lines, body)
         try:
             response = await self._session.request(
-                method, self._url, data=data, chunked=chunked, allow_redirects=False
+                method, self._url, data=data, allow_redirects=False
             )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise NotSent(f"no connection to the upstream ({type(error).__name__})") from None
@@ -151,3 +139,21 @@ class Upstream:
 
     async def close(self) -> None:
         await self._session.close()
+
+    def _frame(
+        self, method: str, target: str, lines: CIMultiDict[str], body: Spool | AsyncIterator[bytes]
+    ) -> Outgoing:
+        if not self._preserve_host or "Host" not in lines:
+            lines["Host"] = self._host
+        if self._one_use:
+            lines.setdefault("Connection", "close")
+        whole, stream = b"", None
+        if isinstance(body, Spool):
+            whole, stream = (b"", body.stream()) if body.on_disk else (body.whole(), None)
+            if body.size or method not in _BODILESS:
+                lines["Content-Length"] = str(body.size)
+        else:
+            stream = body
+        if chunked := stream is not None and "Content-Length" not in lines:
+            lines["Transfer-Encoding"] = "chunked"
+        return Outgoing(headers.head(f"{method} {target} HTTP/1.1", lines) + whole, stream, chunked)

@@ -2,19 +2,19 @@
 
 import socket
 
-from gateway.proxy import hooks
+from gateway.proxy.hooks import client
 from tests.support import wire
 
 
 async def test_a_connection_that_still_owes_a_body_is_closed(serve, monkeypatch):
     """Or the next caller's request would become that body, and get this caller's answer."""
-    made = hooks._ResponseHandler.connection_made
+    made = client._ResponseHandler.connection_made
 
     def answered_on_accept(protocol, transport):
         made(protocol, transport)
         protocol.data_received(b"HTTP/1.1 503 Busy\r\nContent-Length: 0\r\n\r\n")
 
-    monkeypatch.setattr(hooks._ResponseHandler, "connection_made", answered_on_accept)
+    monkeypatch.setattr(client._ResponseHandler, "connection_made", answered_on_accept)
     with socket.create_server(("127.0.0.1", 0)) as upstream:
         url = f"http://127.0.0.1:{upstream.getsockname()[1]}"
         gateway = await serve(upstream=url, upstream_idle="1h", defaults={"timeout": "5s"})

@@ -25,7 +25,10 @@ def unavailable(what: str, cause: str) -> Problem:
 
 
 async def get_json(what: str, url: str, headers: Sequence[tuple[str, str]] = ()) -> Any:
-    """Each call has a session of its own, so nothing of one caller's is left for the next."""
+    """Each call has a session of its own, so nothing of one caller's is left for the next.
+
+    Headers leave byte for byte, through the serializer that `proxy.hooks.client` installs.
+    """
     try:
         async with aiohttp.request(
             "GET", url, headers=CIMultiDict(headers), timeout=_TIMEOUT, allow_redirects=not headers
