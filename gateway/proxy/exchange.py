@@ -44,7 +44,7 @@ class Exchange:
     )  # fmt: skip
 
     def __init__(self, request: web.BaseRequest, port: Port) -> None:
-        self.started = time.monotonic()
+        self.started = port.disk.last_request = time.monotonic()
         self.request = request
         self.connection = cast(Connection, request.protocol)
         self.port = port
@@ -95,13 +95,13 @@ class Exchange:
         size = 0 if content.is_eof() else self.request.content_length or 0
         while size <= limit and not content.at_eof():
             try:
-                body.append(await self.next_chunk(body.size))
+                body.append(chunk := await self.next_chunk(body.size))
             except OSError:
                 raise Problem(Code.OVERLOADED, "The gateway cannot spool the body.") from None
             if body.on_disk:
                 if self.port.disk.full:
                     raise Problem(Code.OVERLOADED, "The gateway's spool is full. Retry shortly.")
-                await body.give_way(body.size)
+                await body.give_way(body.size, len(chunk))
             size = body.size
         if max(size, body.size) > limit:
             raise Problem(Code.REQUEST_TOO_LARGE, f"The body may be at most {limit} bytes here.")

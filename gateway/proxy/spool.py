@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from typing import IO, TypeVar
@@ -10,17 +11,18 @@ from typing import IO, TypeVar
 IN_MEMORY = 128 * 1024
 CHUNK = 256 * 1024
 _UNPACED = 16 * 1024 * 1024
-_PAUSE = 0.002  # Seconds for each chunk, so about 1 Gbit/s.
+_PACE = 125_000_000  # Bytes a second.
+_QUIET = 0.1  # Seconds without a new request, after which a body has the machine to itself.
 T = TypeVar("T")
 
 
 @dataclass(slots=True)
 class Disk:
-    """What all spools share: how much they hold on disk, and whether others need the machine."""
+    """What all spools share: how much they hold on disk, and when others last had work."""
 
     limit: int
     used: int = 0
-    contended: Callable[[], bool] = lambda: False
+    last_request: float = 0
 
     @property
     def full(self) -> bool:
@@ -69,11 +71,12 @@ class Spool:
     async def stream(self) -> AsyncIterator[bytes]:
         for number, chunk in enumerate(self.chunks()):
             yield chunk
-            await self.give_way(number * CHUNK)
+            await self.give_way(number * CHUNK, len(chunk))
 
-    async def give_way(self, moved: int) -> None:
+    async def give_way(self, moved: int, last: int) -> None:
         """Between chunks. At full speed, a very large body would take the cores from small ones."""
-        await asyncio.sleep(_PAUSE if moved > _UNPACED and self._disk.contended() else 0)
+        busy = time.monotonic() - self._disk.last_request < _QUIET
+        await asyncio.sleep(last / _PACE if busy and moved > _UNPACED else 0)
 
     async def compute(self, function: Callable[..., T], *args: object) -> T:
         """Call a function that reads this spool; off the event loop if that could take long."""

@@ -84,7 +84,6 @@ class Worker:
         limits = settings.limits.model_copy(update={"in_flight": in_flight})
         public = Public(settings, requests, webhooks)
         public_port = Port(limits, disk, public.report)
-        disk.contended = lambda: public_port.in_flight > 1
         admin = Admin(settings, ledger, queues, public_port)
         connections = min(4 * in_flight + 1024, descriptors // 4)
         self._public = Listener(public.handle, public_port, connections)

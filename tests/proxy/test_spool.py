@@ -1,12 +1,15 @@
 import asyncio
+import io
 import random
-from unittest.mock import AsyncMock
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.proxy import spool as module
 from gateway.proxy.spool import IN_MEMORY, Disk, Spool
+from gateway.settings.values import MiB
 
 sizes = st.integers(0, 2 * IN_MEMORY)
 
@@ -26,14 +29,15 @@ async def test_a_spool_reads_back_what_was_appended_and_frees_its_disk(appends, 
     assert disk.used == 0
 
 
-@pytest.mark.parametrize(("mib", "contended", "pauses"), [(20, 1, 15), (20, 0, 0), (16, 1, 0)])
-async def test_only_a_very_large_body_pauses_and_only_for_others(
-    monkeypatch, mib, contended, pauses
+@pytest.mark.parametrize(("mib", "quiet", "paced"), [(20, 60, 4), (20, 0, 0), (15, 60, 0)])
+async def test_only_a_very_large_body_gives_way_and_only_to_recent_requests(
+    gateway, upstream, monkeypatch, mib, quiet, paced
 ):
-    spool = Spool(Disk(0, contended=lambda: contended))
-    spool.append(data := random.randbytes(mib * 2**20))
-    monkeypatch.setattr(asyncio, "sleep", sleep := AsyncMock())
+    monkeypatch.setattr(module, "_QUIET", quiet)
+    monkeypatch.setattr(module, "asyncio", watched := Mock(wraps=asyncio))
 
-    assert b"".join([chunk async for chunk in spool.stream()]) == data
-    assert sum(call.args[0] > 0 for call in sleep.await_args_list) == pauses
-    spool.close()
+    await gateway.post(body=io.BytesIO(body := random.randbytes(mib * MiB)))
+
+    assert upstream.runs[0].body == body
+    seconds = sum(call.args[0] for call in watched.sleep.call_args_list)
+    assert seconds * module._PACE / MiB == pytest.approx(2 * paced, abs=1)  # In, and then out.
