@@ -274,16 +274,17 @@ BEGIN
     LOOP
         EXIT WHEN more;
         seen := seen + 1;
-        bytes := bytes + coalesce(r.size, 0);
         reached := r.expires_at;
-        more := seen = most OR bytes >= 64 * 1024 * 1024;
+        more := seen = most;
         CONTINUE WHEN NOT idempotency.unlocked(r.key, r.organization, r.caller);
-        -- Expiry is tested again: the key may have started a new operation since the search.
+        -- Only the very row that was found: the key may have started a new operation since.
         PERFORM FROM idempotency.records
         WHERE ctid = r.ctid AND key = r.key AND idempotency.expired(expires_at, lease_until)
         FOR UPDATE SKIP LOCKED;
         CONTINUE WHEN NOT FOUND;
         DELETE FROM idempotency.records WHERE ctid = r.ctid AND key = r.key;
         purged := purged + 1;
+        bytes := bytes + coalesce(r.size, 0);
+        more := more OR bytes >= 64 * 1024 * 1024;
     END LOOP;
 END $$;

@@ -42,4 +42,4 @@ async def purge(database: Database, since: datetime | None = None) -> datetime |
         metrics.PURGED.inc(purged)
         if not (purged and more):
             return cast(datetime | None, since)
-        await asyncio.sleep(_REST * (loop.time() - started))
+        await asyncio.sleep(min(_REST * (loop.time() - started), _PAUSE))

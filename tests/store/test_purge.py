@@ -53,6 +53,18 @@ async def test_a_locked_record_is_skipped_and_purged_later(ledger, sql, monkeypa
     purging.cancel()
 
 
+async def test_a_large_locked_record_does_not_hold_up_those_behind_it(ledger, sql):
+    await sql.execute(EXPIRED, 3, 0, 1)
+    await sql.execute(
+        "UPDATE idempotency.records SET size = $1, expires_at = '2000-01-01' WHERE key = 'old-1'",
+        64 * PART,
+    )
+    async with sql.transaction():
+        await sql.execute("SELECT FROM idempotency.records WHERE key = 'old-1' FOR UPDATE")
+        await purge(ledger.database)
+    assert await states(sql) == {"old-1": "done"}
+
+
 async def test_a_key_reclaimed_between_the_search_and_the_delete_is_kept(ledger, sql):
     await sql.execute(EXPIRED, 2, 0, 1)
     await sql.execute("""
