@@ -12,10 +12,20 @@ from gateway.settings.load import S, load
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _filled(_: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    """An unset shell variable must not come to mean another ledger, or no settings file."""
+    given = os.environ.get(str(option.envvar)) if value is None else value
+    if given is not None and not given.strip():
+        raise click.BadParameter("it is empty. Give it a value, or leave it out.")
+    return value
+
+
 def _options(*rows: tuple[str, str, str, str]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for flag, variable, value, text in reversed(rows):
-            option = click.option(flag, envvar=variable, show_envvar=True, metavar=value, help=text)
+            option = click.option(
+                flag, envvar=variable, show_envvar=True, metavar=value, help=text, callback=_filled
+            )
             command = option(command)
         return command
 

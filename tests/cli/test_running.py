@@ -37,6 +37,17 @@ def test_bad_settings_stop_a_command_with_their_cause(command, args, message):
     assert message in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("flag", "variable"),
+    [("--database", "DATABASE_URL"), ("--data-dir", "DATA_DIR"), ("--config", "CONFIG")],
+)
+def test_an_empty_flag_or_variable_is_refused_and_not_taken_for_the_default(flag, variable):
+    check, variable = ("check", "--upstream", "http://app"), f"GATEWAY_{variable}"
+    for result in run(*check, flag, "", **{variable: "a"}), run(*check, **{variable: ""}):
+        assert result.exit_code == 2
+        assert all(word in result.stderr for word in (flag, variable, "is empty"))
+
+
 async def test_migrate_applies_what_is_pending_once(database):
     async def migrate():
         result = await asyncio.to_thread(run, "migrate", "--json", "--database", database)
