@@ -24,7 +24,7 @@ class Doubts:
         self.committing = False
 
     def unchecked(self) -> list[Claim]:
-        """Those that no working database has been asked about."""
+        """Those that no database has been asked about while it was committing."""
         return [claim for claim, left in self._claims.values() if left == _PATIENCE]
 
     async def release(self, owner: str) -> bool:

@@ -240,7 +240,7 @@ async def test_rerun_sends_an_unknown_request_again_but_no_other(serve, upstream
 
 @pytest.mark.parametrize("keyed", [True, False])
 async def test_events_arrive_as_they_are_sent_for_longer_than_the_timeout(serve, upstream, keyed):
-    gateway = await serve(defaults={"timeout": "500ms"})
+    gateway = await serve(defaults={"timeout": "2s"})
     head_seen, event_seen = asyncio.Event(), asyncio.Event()
     upstream.handler = streaming(head_seen, b"data: 1\n\n", event_seen, b"data: 2\n\n")
     request = wire.post(*wire.KEYED[: 2 * keyed])
@@ -250,7 +250,7 @@ async def test_events_arrive_as_they_are_sent_for_longer_than_the_timeout(serve,
         received = await wire.until(reader, b"\r\n\r\n")
         head_seen.set()
         received += await wire.until(reader, b"data: 1")
-        await asyncio.sleep(0.6)
+        await asyncio.sleep(2.1)
         event_seen.set()
         received += await reader.read()
 
@@ -277,14 +277,14 @@ async def test_an_answer_over_the_limit_is_delivered_once_and_never_rerun(
 
 
 async def test_a_stream_that_is_not_stored_has_no_limit_while_its_client_stays(serve, upstream):
-    gateway = await serve(defaults={"max_stored_response": 0, "max_runtime": "500ms"})
+    gateway = await serve(defaults={"max_stored_response": 0, "max_runtime": "2s"})
     later = asyncio.Event()
     upstream.handler = streaming(b"early", later, b"late", asyncio.Event())
 
     async with gateway.connect() as (reader, writer):
         writer.write(wire.post(*wire.KEYED, b"Content-Type: application/json"))
         await wire.until(reader, b"early")
-        await asyncio.sleep(0.6)
+        await asyncio.sleep(2.1)
         later.set()
         await wire.until(reader, b"late")
 

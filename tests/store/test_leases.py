@@ -24,12 +24,12 @@ async def lose_the_owner(owner, upstream, sql, number):
 
 
 async def test_a_slow_upstream_keeps_its_claim_past_the_lease_and_the_ttl(serve, upstream, sql):
-    owner = await serve(lease="1s", defaults={"ttl": "1ms"})
+    owner = await serve(lease="2s", defaults={"ttl": "1ms"})
     other = await serve(defaults={"on_unknown": "rerun"})
     upstream.gate.clear()
     first = asyncio.create_task(owner.post())
     await eventually(lambda: upstream.runs)
-    while await sql.fetchval("SELECT now() < created_at + '3 s' FROM idempotency.records"):
+    while await sql.fetchval("SELECT now() < created_at + '4 s' FROM idempotency.records"):
         assert (await other.post()).error == IN_PROGRESS
         await asyncio.sleep(0.1)
     upstream.gate.set()
