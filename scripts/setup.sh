@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# What scripts/run, scripts/test and .ci/run set up. They source this with $root set.
+# What scripts/run, scripts/test, bench/run and .ci/run set up. They source this with $root set.
 : "${root:?}"
 
 UV_VERSION=0.14.0
@@ -8,13 +8,17 @@ export PATH UV_PROJECT_ENVIRONMENT="$root/.venv"
 
 say() { printf '%s\n' "$*" >&2; }
 
-# The locked dependencies, into .venv. Arguments go to `uv sync`.
-install_dependencies() {
+install_uv() {
     tools=$root/.tools/uv-$UV_VERSION
     if [ ! -x "$tools/bin/uv" ]; then
         say "Installing uv into .tools"
         PIP_ROOT_USER_ACTION=ignore python3 "$root/scripts/install_uv.py" "$UV_VERSION" "$tools"
     fi
+}
+
+# The locked dependencies, into .venv. Arguments go to `uv sync`.
+install_dependencies() {
+    install_uv
     say "Checking the Python dependencies"
     uv sync --project "$root" --quiet --frozen --inexact "$@"
 }
