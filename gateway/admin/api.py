@@ -9,7 +9,7 @@ from gateway.admin import calls
 from gateway.admin.callers import identify
 from gateway.admin.monitor import Monitor
 from gateway.admin.operator import Operator
-from gateway.layers.requests.identity import Identity
+from gateway.layers.requests.identity import Callers
 from gateway.proxy.exchange import JSON, Exchange
 from gateway.settings.model import Settings
 from gateway.store.database import Database
@@ -24,7 +24,7 @@ class Api:
     def __init__(self, settings: Settings, database: Database, monitor: Monitor) -> None:
         self._database = database
         self._monitor = monitor
-        self._identity = Identity(settings.identity)
+        self._callers = Callers(settings.identity)
         self._identity_headers = settings.identity.headers + settings.identity.also
 
     def action(
@@ -38,7 +38,7 @@ class Api:
         return handle
 
     async def caller(self, exchange: Exchange) -> None:
-        _respond(exchange, await identify(self._identity, await _read(exchange, calls.Identify)))
+        _respond(exchange, await identify(self._callers, await _read(exchange, calls.Identify)))
 
     async def actions(self, exchange: Exchange) -> None:
         async with snapshot(self._database) as ledger:

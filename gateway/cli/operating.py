@@ -18,7 +18,7 @@ from gateway.admin.callers import identify
 from gateway.admin.operator import NO_RECORD, Operator
 from gateway.cli import options, printing
 from gateway.cli.options import F
-from gateway.layers.requests.identity import Identity
+from gateway.layers.requests.identity import Callers
 from gateway.server import start
 from gateway.settings.model import Storage
 from gateway.store.database import Database
@@ -193,7 +193,7 @@ def caller(as_json: bool, **flags: str | None) -> None:
         value = getpass.getpass(f"{name}: ") if sys.stdin.isatty() else sys.stdin.readline()
         if value.strip():
             headers[name] = value
-    scope = uvloop.run(identify(Identity(settings), calls.Identify(headers=headers)))
+    scope = uvloop.run(identify(Callers(settings), calls.Identify(headers=headers)))
     click.echo(_json(scope) if as_json else printing.table(msgspec.structs.asdict(scope).items()))
 
 

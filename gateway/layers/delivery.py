@@ -20,7 +20,7 @@ from gateway.settings.model import Source
 from gateway.settings.values import MiB
 from gateway.store.batcher import MOST_ROWS
 from gateway.store.database import RETRY_PAUSE, WAIT_TICK, Unavailable
-from gateway.store.messages import Action, Message, Messages
+from gateway.store.messages import Message, Messages, ReportAction
 from gateway.store.records import Scope
 
 _POLL = 0.25  # Seconds between looks for what this process did not queue itself.
@@ -36,7 +36,7 @@ Prepare = Callable[[Message, CIMultiDict[str], Spool], str]
 class Ending(NamedTuple):
     """How an attempt ended, as `Messages.report` takes it."""
 
-    action: Action
+    action: ReportAction
     due_in: float | None = None
     status: int | None = None
     cause: str | None = None

@@ -10,7 +10,7 @@ import uvloop
 
 from gateway import logs
 from gateway.errors import Fatal
-from gateway.layers.requests.identity import Identity
+from gateway.layers.requests.identity import Callers
 from gateway.layers.webhooks.proof import Proof
 from gateway.proxy.listener import BACKLOG
 from gateway.server import supervisor, worker
@@ -24,7 +24,7 @@ from gateway.store.migrate import migrate, patiently
 
 def check(settings: Settings) -> None:
     """Raise `Fatal` for what only the layers can judge: keys, secrets and the database's URL."""
-    Identity(settings.identity)
+    Callers(settings.identity)
     for webhook in settings.webhooks:
         Proof(webhook)
     if settings.database not in (None, "embedded"):

@@ -14,7 +14,7 @@ from gateway.admin.port import Admin
 from gateway.layers.delivery import Courier
 from gateway.layers.jobs import Queue
 from gateway.layers.requests.handler import Requests
-from gateway.layers.requests.identity import Identity
+from gateway.layers.requests.identity import Callers
 from gateway.layers.webhooks.handler import Webhook
 from gateway.proxy.exchange import Port
 from gateway.proxy.listener import Listener
@@ -68,7 +68,7 @@ class Worker:
         self._upstream = upstream = Upstream(settings)
         messages, disk = Messages(ledger), Disk(settings.limits.spool)
 
-        requests = Requests(ledger, upstream, Identity(settings.identity))
+        requests = Requests(ledger, upstream, Callers(settings.identity))
         credentials = settings.identity.headers
         webhooks = [Webhook(it, credentials, messages, upstream) for it in settings.webhooks]
         queues = [Queue(it, messages) for it in settings.queues]

@@ -27,7 +27,7 @@ async def declare(database: Database, retentions: Mapping[str, float]) -> None:
     await database.fetch(_DECLARE, list(retentions), list(retentions.values()))
 
 
-Action = Literal["done", "retry", "dead", "unsent", "renew"]
+ReportAction = Literal["done", "retry", "dead", "unsent", "renew"]
 
 
 class Message(NamedTuple):
@@ -133,7 +133,7 @@ class Messages:
     async def report(
         self,
         message: Message,
-        action: Action,
+        action: ReportAction,
         due_in: float | None = None,
         status: int | None = None,
         error: str | None = None,

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 INLINE = 128 * 1024  # A larger body stays out of batches, and is stored in parts.
 PART = 1024 * 1024
 Identity = tuple[str, str, str]  # Key, organization, caller.
-Action = Literal["done", "release", "unknown", "renew"]
+SettleAction = Literal["done", "release", "unknown", "renew"]
 
 
 class Scope(NamedTuple):
@@ -64,7 +64,7 @@ class Claim(NamedTuple):
     headers: bytes | None = None
     body: bytes | None = None
 
-    def settlement(self, action: Action, *members: Any, **named: Any) -> "Settlement":
+    def settlement(self, action: SettleAction, *members: Any, **named: Any) -> "Settlement":
         return Settlement(*self[:4], action, *members, **named)
 
 
@@ -90,7 +90,7 @@ class Settlement(NamedTuple):
     organization: str
     caller: str
     owner: str
-    action: Action
+    action: SettleAction
     status: int | None = None
     size: int | None = None
     headers: bytes | None = None

@@ -27,7 +27,7 @@ def bearer(*args, **claims):
     return f"Bearer {token(*args, **claims)}"
 
 
-class Identity(identity.Identity):
+class Identity(identity.Callers):
     """The gateway's own, built from settings as they are written."""
 
     def __init__(self, **settings):
@@ -37,7 +37,7 @@ class Identity(identity.Identity):
         """The caller's scope, or the status with which the request is refused."""
         lines = [("Authorization", credential), *lines] if credential is not None else lines
         try:
-            return (await self.caller(CIMultiDict(lines), anonymous=anonymous)).scope
+            return (await self.find(CIMultiDict(lines), anonymous=anonymous)).scope
         except Problem as problem:
             return problem.status
 

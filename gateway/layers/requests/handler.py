@@ -7,7 +7,7 @@ from gateway.errors import Code, Outcome, Problem
 from gateway.layers import keys
 from gateway.layers.execute import execute, outcome_unknown
 from gateway.layers.requests.fingerprint import differences, fingerprint
-from gateway.layers.requests.identity import Identity
+from gateway.layers.requests.identity import Callers
 from gateway.layers.requests.replay import replay
 from gateway.layers.requests.shadow import shadow
 from gateway.proxy.exchange import Exchange
@@ -19,10 +19,10 @@ from gateway.store.records import Claim, Found, new_owner
 
 
 class Requests:
-    def __init__(self, ledger: Ledger, upstream: Upstream, identity: Identity) -> None:
+    def __init__(self, ledger: Ledger, upstream: Upstream, callers: Callers) -> None:
         self._ledger = ledger
         self._upstream = upstream
-        self._identity = identity
+        self._callers = callers
 
     async def handle(self, exchange: Exchange, policy: Policy) -> None:
         if policy.mode == "pass" or exchange.method not in policy.methods:
@@ -53,7 +53,7 @@ class Requests:
         exchange.key = key = await keys.find(exchange, policy)
         if key is None:
             return None
-        scope, claimed = await self._identity.caller(exchange.headers, anonymous=policy.anonymous)
+        scope, claimed = await self._callers.find(exchange.headers, anonymous=policy.anonymous)
         body = await exchange.read_body(policy.max_request_body)
         content_type = exchange.headers.get("Content-Type", "")
         digest = await body.compute(

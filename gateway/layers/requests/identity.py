@@ -26,7 +26,7 @@ class Caller(NamedTuple):
     claimed: bytes | None = None
 
 
-class Identity:
+class Callers:
     def __init__(self, settings: model.Identity) -> None:
         self._listed = [name.lower() for name in settings.headers]  # The first JWT counts.
         # Sorted, so that reordering the settings changes nobody's scope.
@@ -38,7 +38,7 @@ class Identity:
         self._lookup = settings.lookup and Lookup(settings.lookup)
         self._known: dict[str, tuple[Caller, float]] = {}  # By digest, with its expiry.
 
-    async def caller(self, headers: Headers, *, anonymous: bool) -> Caller:
+    async def find(self, headers: Headers, *, anonymous: bool) -> Caller:
         values = [headers.getall(name, ()) for name in self._names]
         sent = sha256(repr(values).encode()).hexdigest()[:32]
         if (known := self._known.get(sent)) and known[1] > time.time():
