@@ -132,6 +132,7 @@ class Bench:
             runs, counted = server.runs(), server.admin_port and server.outcomes(outcome)
             with self.metered(server) as result:
                 vars(result).update(self.wrk(server.port, seconds, **load))
+            time.sleep(2 * result.p99 / 1e3)  # Slow ones in flight must not reach the next round.
             ran = settled(server.runs) - runs
             if outcome in ("executed", "passed"):
                 require_about(ran, result.count, in_flight, "runs")
@@ -158,8 +159,11 @@ class Bench:
     def unkeyed(self, server: Server) -> Contender:
         return self.requests(server, "passed", heads=[head(key=None)])
 
-    def replays(self, server: Server) -> Contender:
-        return self.requests(server, "replayed", heads=[head(key) for key in self.store(server)])
+    def replays(
+        self, server: Server, path=PATH, keys=STORED_KEYS, connections=CONNECTIONS
+    ) -> Contender:
+        heads = [head(key, path=path) for key in self.store(server, path, keys)]
+        return self.requests(server, "replayed", heads=heads, connections=connections)
 
     def conflicts(self, server: Server) -> Contender:
         keys, other = self.store(server), padded(len(REQUEST) + 1)
@@ -168,11 +172,11 @@ class Bench:
         heads = [head(key, body=other) for key in keys]
         return self.requests(server, "mismatch", heads=heads, body=other, refusals=True)
 
-    def store(self, server: Server) -> list[str]:
-        keys = [str(uuid.uuid4()) for _ in range(max(4 * CONNECTIONS, self.scaled(STORED_KEYS)))]
+    def store(self, server: Server, path=PATH, count=STORED_KEYS) -> list[str]:
+        keys = [str(uuid.uuid4()) for _ in range(count)]
         with connect(server.port) as connection:
             for key in keys:
-                connection.request("POST", PATH, REQUEST, HEADERS | {"Idempotency-Key": key})
+                connection.request("POST", path, REQUEST, HEADERS | {"Idempotency-Key": key})
                 with connection.getresponse() as answer:
                     require(answer.status == 201, f"got {answer.status}: {answer.read()}")
         return keys

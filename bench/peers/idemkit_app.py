@@ -5,7 +5,9 @@ best size found and runs no reset query when a connection goes back; otherwise i
 """
 
 import asyncio
+import os
 import sys
+from functools import cache
 
 import uvicorn
 from idemkit import HttpConfig, IdempotencyMiddleware, PostgresBackend
@@ -18,13 +20,19 @@ TUNED = {"min_size": 10, "max_size": 10, "reset": no_reset}  # no slower than 4,
 runs = 0
 
 
+@cache
+def answer(path: str) -> bytes:
+    """Like the upstream, it answers /files/N with N bytes."""
+    return os.urandom(int(path.removeprefix("/files/"))) if path.startswith("/files/") else ANSWER
+
+
 async def handler(scope, receive, send):
     global runs
     while (await receive()).get("more_body"):
         pass
     if scope["method"] == "POST":
         runs += 1
-        status, body = 201, ANSWER
+        status, body = 201, answer(scope["path"])
     else:
         status, body = 200, b"%d" % runs
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
@@ -41,6 +49,7 @@ if __name__ == "__main__":
         config=HttpConfig(
             scope=lambda request: request.headers["authorization"],
             max_request_body_bytes=256 * MIB,  # above its limit, a request goes unprotected
+            max_body_bytes=64 * MIB,
         ),
     )
     uvicorn.run(

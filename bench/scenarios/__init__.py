@@ -8,6 +8,7 @@ SCENARIOS = {
     "conflict": requests.conflict,
     "pass": requests.pass_through,
     "bodies": requests.bodies,
+    "answers": requests.answers,
     "connections": requests.connections,
     "distant": requests.distant,
     "upload": requests.upload,

@@ -1,6 +1,7 @@
 """API requests, against idemkit and plain proxies."""
 
 import operator
+import os
 import threading
 import time
 import uuid
@@ -65,6 +66,16 @@ def bodies(bench: Bench):
     for name, size, count in (("64 KiB", 64 * KIB, 64), ("10 MiB", 10 * MIB, 4)):
         load = {"path": "/upload", "body": padded(size), "connections": count}
         yield from against_idemkit(bench, f"First requests of {name}", bench.firsts, **load)
+
+
+def answers(bench: Bench):
+    """Stored answers of 64 KiB, and of 10 MiB for 4 connections. `first` has 280 B."""
+    for name, size, count in (("64 KiB", 64 * KIB, 64), ("10 MiB", 10 * MIB, 4)):
+        (bench.rig.files / str(size)).write_bytes(os.urandom(size))
+        load = {"path": f"/files/{size}", "connections": count}
+        yield from against_idemkit(bench, f"First answers of {name}", bench.firsts, **load)
+        load["keys"] = 4 * count
+        yield from against_idemkit(bench, f"Replays of {name}", bench.replays, **load)
 
 
 def connections(bench: Bench):
