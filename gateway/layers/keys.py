@@ -9,27 +9,21 @@ from gateway.settings.values import Selector
 from gateway.store.records import is_key
 
 _USUAL = Selector("header", "Idempotency-Key")
+_INVALID = ""  # Present, and no key.
 
 
 async def find(exchange: Exchange, policy: Policy) -> str | None:
     selector = policy.key
-    try:
-        if selector.source == "header":
-            key = selectors.header(exchange.headers, selector.name)
-        else:
-            key = await _in_body(exchange, policy)
-    except selectors.Invalid:
-        key = ""
+    if selector.source == "header":
+        key = _in_header(exchange.headers, selector)
+    else:
+        key = await _in_body(exchange, policy)
     return None if key is None and not policy.require_key else _checked(key, selector)
 
 
 def required(headers: Headers) -> str:
     """The key in the usual header."""
-    try:
-        key = selectors.header(headers, _USUAL.name)
-    except selectors.Invalid:
-        key = ""
-    return _checked(key, _USUAL)
+    return _checked(_in_header(headers, _USUAL), _USUAL)
 
 
 def _checked(key: str | None, selector: Selector) -> str:
@@ -41,13 +35,22 @@ def _checked(key: str | None, selector: Selector) -> str:
     return key
 
 
+def _in_header(headers: Headers, selector: Selector) -> str | None:
+    try:
+        return selectors.header(headers, selector.name)
+    except selectors.Invalid:
+        return _INVALID
+
+
 async def _in_body(exchange: Exchange, policy: Policy) -> str | None:
     """The body's field, or else the usual header."""
     body = await exchange.read_body(policy.max_request_body)
     try:
         key = await body.compute(selectors.Selection(exchange.headers, body).get, policy.key)
+    except selectors.Invalid:
+        return _INVALID
     except selectors.Unreadable as error:
         if _USUAL.name not in exchange.headers:
             raise Problem(Code.REQUEST_INVALID, f"No key can be read, as {error}.") from None
         key = None
-    return selectors.header(exchange.headers, _USUAL.name) if key is None else key
+    return _in_header(exchange.headers, _USUAL) if key is None else key
