@@ -1,7 +1,10 @@
-"""A connection to the upstream is used again only when both sides are done with it."""
+"""How a request is framed for the upstream, and when its connection is used again."""
 
 import socket
 
+import pytest
+
+from gateway.proxy import headers
 from gateway.proxy.hooks import client
 from tests.support import wire
 
@@ -26,3 +29,24 @@ async def test_a_connection_that_still_owes_a_body_is_closed(serve, monkeypatch)
 
         with upstream.accept()[0] as first:
             assert b"bob" not in first.recv(65536)
+
+
+@pytest.mark.parametrize(("method", "length"), [(b"POST", "0"), (b"DELETE", "0"), (b"GET", None)])
+async def test_a_method_that_may_have_a_body_states_an_empty_one(gateway, upstream, method, length):
+    await gateway.raw(wire.head(b"%b / HTTP/1.1" % method))
+
+    assert upstream.runs[0].headers.get("Content-Length") == length
+
+
+@pytest.mark.parametrize(("idle", "said"), [("0s", "close"), ("1s", None)])
+async def test_a_connection_for_one_request_says_so(serve, upstream, idle, said):
+    await (await serve(upstream_idle=idle)).post()
+
+    assert upstream.runs[0].headers.get("Connection") == said
+
+
+@pytest.mark.parametrize("text", ["a\nX-Added: 1", "a\rX-Added: 1"])
+def test_a_line_break_never_reaches_a_head(text):
+    for first_line, lines in (text, {}), ("GET /", {"A": text}), ("GET /", {text: "a"}):
+        with pytest.raises(ValueError, match="line break"):
+            headers.head(first_line, lines)
